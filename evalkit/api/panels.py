@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from evalkit.data.freeze.steps import freeze_panel
 from evalkit.data.labels import Labels
 from evalkit.data.panel import LoadedPanel, read_panel
-from evalkit.render.panel import summary_json, summary_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,22 +51,6 @@ class Panel:
         return f"<evalkit panel {str(self.path)!r}: {len(self)} items>"
 
 
-class FreezeResult:
-    """Freezes a panel, and holds it with its summary and warnings."""
-
-    def __init__(self, **options: Any) -> None:
-        self._frozen = freeze_panel(**options)
-        self.panel = Panel(self._frozen.panel)
-        self.warnings = self._frozen.warnings
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the summary that `freeze --json` prints."""
-        return summary_json(self._frozen)
-
-    def __str__(self) -> str:
-        return summary_text(self._frozen)
-
-
 def freeze(
     source: object,
     output: str | os.PathLike[str],
@@ -97,10 +80,10 @@ def freeze(
     The keywords are the options of `evalkit freeze`. What it would warn of is a Python warning.
     `schema` may also be a mapping or a Pydantic model.
     """
-    frozen = FreezeResult(**locals())
+    frozen = freeze_panel(**locals())
     for warning in frozen.warnings:
         warnings.warn(warning, stacklevel=2)
-    return frozen.panel
+    return Panel(frozen.panel)
 
 
 def load_panel(panel: str | os.PathLike[str]) -> Panel:

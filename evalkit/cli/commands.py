@@ -112,18 +112,19 @@ def freeze(size: str | None, as_json: bool, **settings: Any) -> None:
     """
     import json
 
-    from evalkit.api.panels import FreezeResult
+    from evalkit.data.freeze.steps import freeze_panel
+    from evalkit.render.panel import summary_json, summary_text
 
     settings["size"] = int(size) if size and size.isdecimal() else size
-    frozen = FreezeResult(**settings)
+    frozen = freeze_panel(**settings)
     if as_json:
-        tell(frozen)
+        tell(summary_text(frozen))
     else:
-        click.echo(frozen)
+        click.echo(summary_text(frozen))
     for warning in frozen.warnings:
         tell(f"Warning: {warning}")
     if as_json:
-        click.echo(json.dumps(frozen.to_dict(), indent=2))
+        click.echo(json.dumps(summary_json(frozen), indent=2))
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """A backend's endpoint: its URLs, headers and limits, and the body that a request is sent as."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from yarl import URL
 from evalkit.client.engines.decisions import decision_body
 from evalkit.client.engines.generic import Engine
 from evalkit.store.facts import TransportName
-from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest, SchemaFallback
+from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest
 from evalkit.store.secrets import Secrets, without_query_values
 from evalkit.task.request import Questions, Request
 
@@ -41,11 +41,7 @@ class Endpoint:
     context: int | None = None  # in tokens, where the server says
     through_sdk: bool = False
     started_here: bool = False  # evalkit started the server, so it has no other users
-    dropped: tuple[str, ...] = ()  # body fields that the server rejects
-    schema_fallback: SchemaFallback | None = None
-    max_top_logprobs: int | None = None
-    avoids_streams: bool = False
-    moves_rubric: bool = False
+    dialect: Dialect = field(default_factory=Dialect)
     reply_model: str | None = None  # the model name that replies must carry, if known
 
     @cached_property
@@ -56,7 +52,7 @@ class Endpoint:
     @cached_property
     def _writer(self) -> Engine:
         """The engine that writes bodies. `engine` keeps the user's choice for another dialect."""
-        return replace(self.engine, streams=self.engine.streams and not self.avoids_streams)
+        return replace(self.engine, streams=self.engine.streams and not self.dialect.avoids_streams)
 
     @property
     def transport(self) -> TransportName:
@@ -77,7 +73,7 @@ class Endpoint:
     def cache_control(self) -> CacheControl:
         """How evalkit can control this server's prefix cache, if at all."""
         is_field_dropped = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {
-            *self.dropped
+            *self.dialect.dropped
         }
         would_disturb_others = self.engine.cache_control == "unload" and not self.started_here
         if is_field_dropped or would_disturb_others:
@@ -113,23 +109,19 @@ class Endpoint:
             asks_for_no_reasoning=dialect.asks_for_no_reasoning,
             cache_marker=dialect.cache_marker,
         )
-        return replace(
-            self,
-            engine=engine,
-            dropped=dialect.dropped,
-            schema_fallback=dialect.schema_fallback,
-            max_top_logprobs=dialect.max_top_logprobs,
-            avoids_streams=dialect.avoids_streams,
-            moves_rubric=dialect.moves_rubric,
-        )
+        return replace(self, engine=engine, dialect=dialect)
+
+    def without_streams(self) -> "Endpoint":
+        """Return the endpoint that asks for whole replies."""
+        return replace(self, dialect=self.dialect._replace(avoids_streams=True))
 
     def tells_schema(self, request: Request) -> bool:
         """Return whether a request's schema goes into its messages. A user's own never does."""
-        return bool(self.schema_fallback and request.schema) and not request.is_as_written
+        return bool(self.dialect.schema_fallback and request.schema) and not request.is_as_written
 
     def _moves_rubric_of(self, request: Request) -> bool:
         """Return whether a request's rubric goes into the user's message."""
-        return self.moves_rubric and request.has_movable_rubric and not request.questions
+        return self.dialect.moves_rubric and request.has_movable_rubric and not request.questions
 
     def body(self, request: Request) -> dict[str, Any]:
         """Return a request's JSON body, without a cache salt."""
@@ -142,11 +134,11 @@ class Endpoint:
         if self._moves_rubric_of(request):
             request = request.with_rubric_in_prompt()
         body = self._writer.body(request)
-        if tells_schema and self.schema_fallback == "json_object":
+        if tells_schema and self.dialect.schema_fallback == "json_object":
             body |= self.engine.json_mode
-        if request.confidence and self.max_top_logprobs:
-            body["top_logprobs"] = min(body["top_logprobs"], self.max_top_logprobs)
-        for key in (*self.omit, *self.dropped):
+        if request.confidence and self.dialect.max_top_logprobs:
+            body["top_logprobs"] = min(body["top_logprobs"], self.dialect.max_top_logprobs)
+        for key in (*self.omit, *self.dialect.dropped):
             body.pop(key, None)
         if self.extra_body:
             return _deep_merge(body, self.extra_body)

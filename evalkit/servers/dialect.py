@@ -454,7 +454,7 @@ async def send_schema_canaries(requester: Requester, accepted: Accepted) -> list
 
 def _schema_canary(requester: Requester, request: Request) -> Request:
     forcing = with_min_cap(request)
-    if requester.endpoint.schema_fallback:
+    if requester.endpoint.dialect.schema_fallback:
         return forcing
     return replace(forcing, schema=closed_object({_CANARY_KEY: CANARY_SCHEMA}))
 

@@ -1,6 +1,5 @@
 """Convert SmolLM2's files from the Hugging Face hub into one Q8_0 GGUF."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,8 @@ import ml_dtypes  # noqa: F401  (teaches numpy the weights' type, bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
+
+from evalkit.files import read_json
 
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 # The item comes last, so that all before it is cached. The answer's letter follows directly.
@@ -30,7 +31,7 @@ def convert(
     decides: bool = False,
 ) -> None:
     """Write the model in `source` as a GGUF, calling `advance(done, total)` after each tensor."""
-    config = _read_json(source / "config.json")
+    config = read_json(source / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name(name)
     _add_architecture(writer, config)
@@ -57,10 +58,6 @@ def convert(
     writer.close()
 
 
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
 def _interleave_rotary_pairs(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
     """Reorder rows for ggml, which pairs neighbours where the hub pairs row i with i + half."""
     rows = np.arange(len(weight)).reshape(heads, 2, -1)
@@ -85,7 +82,7 @@ def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
     """Write the vocabulary, the merges, the special tokens and the chat template."""
-    tokenizer = _read_json(source / "tokenizer.json")
+    tokenizer = read_json(source / "tokenizer.json")
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)
     special = {token["content"] for token in tokenizer["added_tokens"]}
@@ -100,4 +97,4 @@ def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_pad_token_id(config["pad_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(_read_json(source / "tokenizer_config.json")["chat_template"])
+    writer.add_chat_template(read_json(source / "tokenizer_config.json")["chat_template"])

@@ -72,7 +72,7 @@ async def constrain_variant(
     if not variant.shape.needs_a_constraint:
         return variant
     constraint = requester.endpoint.engine.constraint
-    if constraint == "value" and requester.endpoint.schema_fallback:
+    if constraint == "value" and requester.endpoint.dialect.schema_fallback:
         constraint = "object"
     constrained = variant.constrained(OutputConstraint(constraint))
     if constrained.requests([item])[0].prefill:
@@ -260,7 +260,7 @@ async def _written_text(requester: Requester, request: Request) -> str | None:
     if requester.endpoint.engine.hides_fences:
         request = replace(request, confidence=recorder)
         # A stream leaves out the tokens that add no text.
-        requester = replace(requester, endpoint=replace(requester.endpoint, avoids_streams=True))
+        requester = replace(requester, endpoint=requester.endpoint.without_streams())
     if is_rejected(reply := await requester.ask(request)):
         return None
     written = b"".join(token.text for token in recorder.tokens).decode(errors="replace")

@@ -96,16 +96,17 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
 
-def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Return a JSON object's members as a dict, raising ValueError if a key is repeated."""
     members = dict(pairs)
     if len(members) != len(pairs):
-        raise ValueError("a key appears twice")
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice in one object")
     return members
 
 
 _STRICT_DECODER = json.JSONDecoder(
-    parse_constant=_refuse_constant, object_pairs_hook=_refuse_duplicates
+    parse_constant=_refuse_constant, object_pairs_hook=without_repeated_keys
 )
 
 

@@ -17,7 +17,7 @@ from evalkit.data.freeze.pool import Pool, Row
 from evalkit.data.panel import Cell, Item
 from evalkit.data.sources.table import MAX_PANEL_BYTES
 from evalkit.errors import InputError
-from evalkit.text import counted, natural_order, one_line
+from evalkit.text import counted, listed, natural_order, one_line
 
 Group = tuple[str, str]  # a label and a stratum; either may be empty
 
@@ -260,12 +260,13 @@ def _choose_quotas(
     ]
     if not short:
         return wanted
+    shortfall = listed(short, _MAX_PHRASES_SHOWN)
     if size is not None:
         raise InputError(
-            f"cannot draw {size:,} balanced items from {supply}: {_join_first_few(short)}. Give a "
+            f"cannot draw {size:,} balanced items from {supply}: {shortfall}. Give a "
             "smaller --size, no --size (as even as the rows allow), or --sampling proportional"
         )
-    pool.notes.append(f"The draw is as even as the rows allow: {_join_first_few(short)}.")
+    pool.notes.append(f"The draw is as even as the rows allow: {shortfall}.")
     return nearly_balanced_quotas(available, count, seed)
 
 
@@ -293,7 +294,8 @@ def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> 
     if absent := labels(usable) - labels(chosen):
         names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]
         pool.warnings.append(
-            f"the panel has no item of {counted(len(names), 'label')}: {_join_first_few(names)}"
+            f"the panel has no item of {counted(len(names), 'label')}: "
+            f"{listed(names, _MAX_PHRASES_SHOWN)}"
         )
 
 
@@ -301,14 +303,6 @@ def _group_name(group: Group) -> str:
     """Name a group for a message, as in "label 'spam' in stratum 'clear'"."""
     parts = zip(("label", "stratum"), group, strict=True)
     return " in ".join(f"{part} {one_line(name, 60)!r}" for part, name in parts if name)
-
-
-def _join_first_few(phrases: list[str]) -> str:
-    """Join the first phrases with commas, and say how many more there are."""
-    shown = ", ".join(phrases[:_MAX_PHRASES_SHOWN])
-    if (more := len(phrases) - _MAX_PHRASES_SHOWN) > 0:
-        return f"{shown}, and {more:,} more"
-    return shown
 
 
 def _to_items(rows: list[Row], pool: Pool) -> list[Item]:

@@ -26,6 +26,7 @@ from evalkit.data.sources.table import (
     require_no_split,
 )
 from evalkit.errors import InputError
+from evalkit.task.schema import without_repeated_keys
 from evalkit.text import one_line, unique_name
 
 _PAIR_COLUMNS = ["text", "label"]
@@ -224,14 +225,6 @@ def read_records(
     return table
 
 
-def _record_without_repeated_keys(pairs: list[tuple[str, Any]]) -> Record:
-    record = dict(pairs)
-    if len(record) != len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice in one object")
-    return record
-
-
 def _exact_number(text: str) -> float | Decimal:
     """Parse a JSON fraction as a float, or as a Decimal if a float would lose part of it."""
     number = float(text)
@@ -244,9 +237,7 @@ def _exact_number(text: str) -> float | Decimal:
     return exact
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_record_without_repeated_keys, parse_float=_exact_number
-)
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeated_keys, parse_float=_exact_number)
 
 
 def _with_source_text(value: Any, line: str) -> Any:

@@ -1,7 +1,6 @@
 """Render a gate's result as a document and as JSON, with the sentences that explain its checks."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from evalkit.analysis.answers import ChangedRow
 from evalkit.analysis.compare import WORST_FIRST, Comparison, worst_verdict
 from evalkit.analysis.finding import by_urgency
 from evalkit.analysis.fixed_sample import fewest_rows
+from evalkit.analysis.statistics import group_by_key
 from evalkit.analysis.words import (
     EXAMPLE_QUEUE,
     IN_THE_SOURCES_MIX,
@@ -35,6 +35,7 @@ from evalkit.render.document import (
     number,
     points,
     share,
+    span,
     verdict_table,
     with_notes,
 )
@@ -232,7 +233,7 @@ def _speed_check_reason(check: SpeedCheck, rules: Rules) -> str:
         )
     if check.ratio is None:
         return "the baseline has no valid answers to compare the speed with"
-    spread = " to ".join(map(figure, check.ratio_ci)) if check.ratio_ci else "no interval"
+    spread = span(check.ratio_ci) or "no interval"
     clause = (
         f"the rate is {figure(check.ratio)} times the baseline's ({spread}), "
         f"and the limit is {figure(1 - (rules.max_slowdown or 0))}"
@@ -446,9 +447,8 @@ def differences_in_brief(changes: Sequence[Difference]) -> str:
 
 def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
     """Yield a gate's sections on the items whose labels changed."""
-    by_item: defaultdict[str, list[ChangedRow]] = defaultdict(list)
-    for change in sorted(gate.changes, key=lambda change: not change.is_steady):
-        by_item[change.id].append(change)
+    steady_first = sorted(gate.changes, key=lambda change: not change.is_steady)
+    by_item = group_by_key((change.id, change) for change in steady_first)
     entries = [
         (changes[0].is_steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
     ]

@@ -152,8 +152,7 @@ def gate_on_references(
         for backend in after
         for condition in backend.ways_to_label
     ]
-    sides, unmeasured = split_off_unasked(sides)
-    unmeasured += [
+    unmeasured = [
         condition
         for backend in after
         for condition in backend.planned
@@ -192,19 +191,6 @@ def _without_shared_recordings(
     return others(before), others(after)
 
 
-def split_off_unasked(
-    sides: list[tuple[Side, Side]],
-) -> tuple[list[tuple[Side, Side]], list[Condition]]:
-    """Return the pairs whose requests all reached a model, and the conditions of the rest.
-
-    An item that reached no model must not count as a changed label.
-    """
-    unasked = [
-        new.condition for old, new in sides if old.has_unasked_items or new.has_unasked_items
-    ]
-    return [(old, new) for old, new in sides if new.condition not in unasked], unasked
-
-
 def build_gate(
     run: StoredRun,
     panel: LoadedPanel,
@@ -213,7 +199,15 @@ def build_gate(
     unmeasured: list[Condition],
     doubts: list[Doubt],
 ) -> Gate:
-    """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
+    """Check every pair, and give the verdict. Missing fields are added to `doubts`.
+
+    A pair with an item that reached no model is unmeasured, as that item is no changed label.
+    """
+    unasked = [
+        new.condition for old, new in sides if old.has_unasked_items or new.has_unasked_items
+    ]
+    sides = [(old, new) for old, new in sides if new.condition not in unasked]
+    unmeasured = list(dict.fromkeys([*unmeasured, *unasked]))
     panels = [_answered_by(both, panel) for both in sides]
     sides = [(old.on(own), new.on(own)) for (old, new), own in zip(sides, panels, strict=True)]
     pairs = [
@@ -321,15 +315,10 @@ class Baseline:
             (a, b, *both) for a, b in backends for both in self._pair_conditions(a, b, chosen)
         ]
         matches = [match for match in matches if rerun_as in (None, match[-1])]
-        sides, unasked = split_off_unasked(
-            [
-                self._sides(a, old, b, new, panel)
-                for a, b, old, new in matches
-                if new in b.conditions
-            ]
-        )
+        sides = [
+            self._sides(a, old, b, new, panel) for a, b, old, new in matches if new in b.conditions
+        ]
         unmeasured = [new for _, b, _, new in matches if is_unfinished(b, new)]
-        unmeasured += [condition for condition in unasked if condition not in unmeasured]
         if not sides and not unmeasured:
             raise InputError(
                 "the runs share no backend and concurrency: the baseline has "
@@ -338,7 +327,7 @@ class Baseline:
         doubts = list(doubts_on_pairs(before, backends, chosen))
         result = build_gate(candidate, panel, sides, rules, unmeasured, doubts)
         if not chosen:
-            compared = {old.condition for old, _ in sides}
+            compared = {pair.baseline for pair in result.pairs}
             result.not_compared = [c for old in before for c in old.conditions if c not in compared]
         result.findings += [
             finding

@@ -11,7 +11,6 @@ import secrets
 import tempfile
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, aclosing, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import TypeVar
@@ -30,8 +29,7 @@ from evalkit.text import counted, figure, listed
 from evalkit.verbs.label.backlog import Row
 from evalkit.verbs.label.batch_lines import BatchFile, BatchLines
 from evalkit.verbs.label.labeller import ModelLabeller
-from evalkit.verbs.label.opening import JobDisplay
-from evalkit.verbs.label.output import JobRecord
+from evalkit.verbs.label.opening import Opener
 
 MAX_LINES = 50_000
 _MAX_FILE_BYTES = 95_000_000  # OpenAI takes 200 MB, and others 100
@@ -48,37 +46,31 @@ _OVER_A_LIMIT = re.compile(
 _T = TypeVar("_T")
 
 
-async def label_in_batches(
-    labeller: ModelLabeller,
-    record: JobRecord,
-    display: JobDisplay,
-    rows: Callable[[], Iterable[Row]],
-    total: int,
-    *,
-    cancels: bool,
-) -> None:
+async def label_in_batches(labeller: ModelLabeller, opener: Opener, *, cancels: bool) -> None:
     """Send batches until every row that can be sent has an outcome, or cancel the open ones."""
     if labeller.variant.decides:
         raise InputError("a batch holds chat requests, and no decisions: leave out --batch")
     server = await labeller.session.server_for(labeller.server.condition.load)
-    endpoint = replace(server.endpoint, avoids_streams=True)
+    endpoint = server.endpoint.without_streams()
     async with (
         aclosing(BatchApi(endpoint)) as api,
         aclosing(BackendClient(endpoint, cache_salt=unique_mark())) as client,
     ):
-        job = _BatchJob(labeller, record, display, api, client, cancels=cancels)
+        job = _BatchJob(labeller, opener, api, client, cancels=cancels)
         try:
             await job.require_routes(endpoint)
-            with display.progress.showing("Waiting for batches", total, job.status):
+            with opener.display.progress.showing(
+                "Waiting for batches", opener.queue.rows, job.status
+            ):
                 await job.recover()
-                await (job.cancel() if cancels else job.run(rows))
+                await (job.cancel() if cancels else job.run())
         except ProviderError as error:
             raise WorkStopped(
                 f"the provider's batch route failed ({error}){job.still_running}"
             ) from None
         except asyncio.CancelledError:
             if job.still_running:
-                display.say(f"Interrupted{job.still_running}.")
+                opener.display.say(f"Interrupted{job.still_running}.")
             raise
 
 
@@ -88,8 +80,7 @@ class _BatchJob:
     def __init__(
         self,
         labeller: ModelLabeller,
-        record: JobRecord,
-        display: JobDisplay,
+        opener: Opener,
         api: BatchApi,
         client: BackendClient,
         *,
@@ -97,8 +88,8 @@ class _BatchJob:
     ) -> None:
         settings = labeller.session.settings
         self._labeller = labeller
-        self._record = record
-        self._display = display
+        record = self._record = opener.record
+        self._display = opener.display
         self._api = api
         self._encode = client.body
         self._patience_s = settings.start_timeout_s
@@ -206,12 +197,12 @@ class _BatchJob:
             f"{counted(self._labeller.answers.valid, 'answer')}. Leave out --cancel to go on"
         )
 
-    async def run(self, rows: Callable[[], Iterable[Row]]) -> None:
+    async def run(self) -> None:
         """Send rounds of batches. Each round has the rows that the earlier ones left unanswered."""
         while True:
             self._has_progressed = False
             self._fault = ""
-            has_sent = await self._send_round(rows()) or self._book.open
+            has_sent = await self._send_round(self._labeller.all_rows()) or self._book.open
             await self._wait_until(lambda: not self._book.open)
             self._fruitless_rounds = (
                 0 if self._has_progressed else self._fruitless_rounds + bool(self._fault)

@@ -2,12 +2,11 @@
 
 import math
 from array import array
-from collections.abc import Iterable
 
 from evalkit.data.queue import Queue, spread_rows
 from evalkit.store.race import Backend
 from evalkit.task.variant import TaskVariant
-from evalkit.verbs.label.backlog import Row, in_small_batches, render_rows
+from evalkit.verbs.label.backlog import in_small_batches, render_rows
 from evalkit.verbs.label.labeller import ModelLabeller
 from evalkit.verbs.label.result import Estimate
 from evalkit.verbs.race.schedule import request_costs
@@ -25,14 +24,14 @@ def prompts_to_count(variant: TaskVariant, queue: Queue) -> dict[str, str]:
     return {str(row.position + 1): row.prompt for row in rows if not row.outcome}
 
 
-def estimate(labeller: ModelLabeller, rows: Iterable[Row], backend: Backend) -> Estimate:
+def estimate(labeller: ModelLabeller, backend: Backend, checking_cost: float = 0.0) -> Estimate:
     """Count the distinct prompts, and price those without an answer by the preflight's tokens."""
     import numpy as np
 
     variant = labeller.variant
     keys = bytearray()
     sizes = array("q")  # 0 for a row that has an answer
-    for some in in_small_batches(row for row in rows if not row.outcome):
+    for some in in_small_batches(row for row in labeller.all_rows() if not row.outcome):
         known = labeller.answers.get([row.key for row in some])
         for row in some:
             keys += row.key[:8]
@@ -54,6 +53,6 @@ def estimate(labeller: ModelLabeller, rows: Iterable[Row], backend: Backend) -> 
     if (prices := backend.price_per_million) is not None:
         _, each, _ = request_costs(setup, size, prices)
         checks = labeller.watch.requests_after(len(left))
-        found.cost_without_batch = (requests + checks) * each
-        found.cost_with_batch = requests * each * (1 - backend.batch_discount)
+        found.cost_without_batch = (requests + checks) * each + checking_cost
+        found.cost_with_batch = requests * each * (1 - backend.batch_discount) + checking_cost
     return found

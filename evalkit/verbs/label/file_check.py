@@ -20,7 +20,7 @@ from evalkit.analysis.lost_labels import MAX_ROWS_FOR_RARE_LABELS, ROWS_TO_SHOW_
 from evalkit.data.queue import Queue
 from evalkit.store.journal import key_of
 from evalkit.verbs.label.backlog import Row, SpillFile
-from evalkit.verbs.label.labeller import JobContext, ModelLabeller
+from evalkit.verbs.label.labeller import ModelLabeller
 from evalkit.verbs.label.setup import CheckPlan
 
 PackAround = Callable[[Row], list[Row]]
@@ -193,7 +193,6 @@ class JobAnswers:
         sample: QueueSample,
         candidate: ModelLabeller,
         reference: ModelLabeller,
-        context: JobContext,
         other_rows: Iterator[Row],
         *,
         is_at_another_load: bool = False,
@@ -210,7 +209,7 @@ class JobAnswers:
         self._other_rows = other_rows
         self._candidate = candidate
         self._reference = reference
-        self._context = context
+        self._context = candidate.context
         self._given: dict[str, list[Labels | None]] = {}
         self._expected: dict[str, list[Labels | None]] = {}
         self.new_keys: list[bytes] = []  # of the candidate's answers that the check asked for
@@ -309,10 +308,8 @@ class JobAnswers:
 
 
 async def verify(
-    queue: Queue,
     candidate: ModelLabeller,
     reference: ModelLabeller,
-    context: JobContext,
     plan: CheckPlan,
     pack_around: PackAround | None = None,
 ) -> Comparison:
@@ -320,15 +317,14 @@ async def verify(
 
     A cascade gives `pack_around`, as it does not pack rows with their neighbours.
     """
+    queue = candidate.context.queue
     size = min(queue.rows_with_text, most_rows(plan.tolerance))
     with closing(QueueSample(queue, candidate, size, pack_around)) as sample:
-        other_rows = candidate.rows(queue.texts())
         answers = JobAnswers(
             sample,
             candidate,
             reference,
-            context,
-            other_rows,
+            candidate.all_rows(),
             is_at_another_load=plan.is_at_another_load,
         )
         async with aclosing(answers):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -14,7 +14,7 @@ from evalkit import clock
 from evalkit.analysis.answers import Labels
 from evalkit.analysis.remedies import remedy_of
 from evalkit.analysis.scoring import Prediction, expected_model, is_other_model, is_other_snapshot
-from evalkit.data.queue import spread_rows
+from evalkit.data.queue import Queue, spread_rows
 from evalkit.errors import EvalkitError
 from evalkit.execution.concurrency import MAX_PER_REPLICA, ConcurrencyController
 from evalkit.execution.failures import WorkStopped
@@ -50,11 +50,10 @@ _MAX_OTHER_MODEL_REPLIES = 10  # from another model, with none from the expected
 class JobContext:
     """What all of a job's labellers share."""
 
-    fields: list[str]  # of the queue
+    queue: Queue
     header: JobHeader
     execute: Executor
     progress: Progress
-    texts: Callable[[], Iterable[tuple[int, list[str]]]]  # reads the queue's rows
     workers: int = 1
 
 
@@ -87,7 +86,7 @@ class ModelLabeller:
         )
         self._check_is_due = asyncio.Event()
         self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
-        self._context = context
+        self.context = context
         self._known_good: list[Request] = []
         # The outcome and cause, once the first rows have all failed.
         self._first_failure: tuple[str, str] | None = None
@@ -97,7 +96,7 @@ class ModelLabeller:
         """Find the concurrency while rows are sent, beginning at `start`."""
         settings = self.session.settings
         replicas = len(settings.launcher.backend.urls)
-        least = max(replicas, self._context.workers)
+        least = max(replicas, self.context.workers)
         most = max(connections_allowed(MAX_PER_REPLICA * replicas), least)
         self.controller = ConcurrencyController(
             start, range(least, most + 1), self.alone_s or math.inf, settings.race.timeout
@@ -129,11 +128,15 @@ class ModelLabeller:
 
     def rows(self, texts: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
         """Render rows, given by their position and texts, as this setup sends them."""
-        return render_rows(self.variant, self._context.fields, texts)
+        return render_rows(self.variant, self.context.queue.fields, texts)
 
-    def stored_answers(self, texts: Iterable[tuple[int, list[str]]], rows: int) -> JournalSample:
+    def all_rows(self) -> Iterator[Row]:
+        """Read the queue again, and render each of its rows."""
+        return self.rows(self.context.queue.texts())
+
+    def stored_answers(self) -> JournalSample:
         """Sample the journal's answers to the queue. A few also show whether a server is well."""
-        stored = stored_answers(self.answers, self.server, self.rows(texts), rows)
+        stored = stored_answers(self.answers, self.server, self.all_rows(), self.context.queue.rows)
         for row, _, pack in islice(stored.verified + stored.later, _KNOWN_GOOD_REQUESTS):
             self._known_good += self.variant.shape.requests({row: pack[row]}, 0)
         return stored
@@ -151,7 +154,7 @@ class ModelLabeller:
         Raises UnsupportedShape if there is none.
         """
         load = self.server.condition.load
-        sink = Sink(self._count_reply, self._context.progress.say)
+        sink = Sink(self._count_reply, self.context.progress.say)
         server = await self.session.server_for(load)
         async with self.session.requester(load, "check", sink, self.alone_s) as requester:
             requester = replace(requester, replicas=server.reached[:1])
@@ -214,7 +217,7 @@ class ModelLabeller:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.watch.check_the_server(), _FINAL_CHECK_TIMEOUT_S)
         except ServerChanged as error:
-            self._context.progress.say(
+            self.context.progress.say(
                 f"The server has changed. {deletion_note(self.watch.forget(error))}."
             )
 
@@ -255,7 +258,7 @@ class ModelLabeller:
 
     async def _send(self, runs: Iterable[Iterable[Row]]) -> None:
         """Run the scheduler, with the backlog as its source and the journal as its sink."""
-        context = self._context
+        context = self.context
         variant = self.variant
         load = self.server.condition.load
         pending = PendingRows(variant, self.answers)
@@ -322,13 +325,13 @@ class ModelLabeller:
             self._check_is_due.set()
 
     def _count_a_check(self, response: Response) -> None:
-        self._context.header.repeated_requests += 1
+        self.context.header.repeated_requests += 1
         self._count_reply(response)
 
     def _count_reply(self, response: Response) -> None:
         """Count a response. Raises ServerChanged if replies show another model."""
         if response.role != "check":
-            self._context.header.requests += 1
+            self.context.header.requests += 1
         if response.failure or not response.model:
             return
         expected = self.reply_model = self.reply_model or expected_model(None, [response])
@@ -373,9 +376,9 @@ class ModelLabeller:
 
     async def _require_any_valid_answer(self, outcome: str, cause: str) -> None:
         """Try rows from all over the queue, as the first ones failed. Stop the job if all fail."""
-        texts = spread_rows(row for row in self._context.texts() if any(row[1]))
+        texts = spread_rows(row for row in self.context.queue.texts() if any(row[1]))
         rows = [row for row in self.rows(reversed(texts)) if not row.outcome]
-        sink = Sink(self._count_reply, self._context.progress.say)
+        sink = Sink(self._count_reply, self.context.progress.say)
         async with self.session.requester(self.server.condition.load, "check", sink) as requester:
             for row in rows:
                 (request,) = self.variant.shape.requests({str(row.position + 1): row.prompt}, 0)

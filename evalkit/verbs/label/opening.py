@@ -13,7 +13,6 @@ from functools import partial, reduce
 
 from evalkit import clock
 from evalkit.client.probe import Unusable
-from evalkit.data.queue import Queue
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.concurrency import START_CONCURRENCY
 from evalkit.execution.failures import WorkStopped
@@ -123,20 +122,13 @@ class JobDisplay:
 class Opener:
     """Makes the labellers of one job, and keeps their servers' sessions."""
 
-    def __init__(
-        self,
-        choice: JobSetup,
-        queue: Queue,
-        record: JobRecord,
-        context: JobContext,
-        display: JobDisplay,
-    ) -> None:
-        self._choice = choice
-        self.queue = queue
+    def __init__(self, choice: JobSetup, record: JobRecord, context: JobContext) -> None:
+        self.choice = choice
+        self.queue = context.queue
         self.record = record
         self._header = record.header
         self._context = context
-        self.display = display
+        self.display = JobDisplay(choice, context.progress)
         self._kept = KeptServer()
         self._sessions = dict[str, ServerSession]()
         self.asks_the_model_again = True  # before it trusts stored answers
@@ -146,9 +138,9 @@ class Opener:
     @asynccontextmanager
     async def sessions(self, first_stage: JobSetup | None) -> AsyncIterator[None]:
         """Open a session with each backend, and turn a failure of one into a message."""
-        plans = [setup.plan for setup in (self._choice, first_stage) if setup]
+        plans = [setup.plan for setup in (self.choice, first_stage) if setup]
         ledger = self.record.ledger
-        own = self._choice.condition.backend
+        own = self.choice.condition.backend
         roles = {own: "model"}
         if first_stage:
             roles[first_stage.condition.backend] = "first stage"
@@ -175,7 +167,7 @@ class Opener:
 
     async def open_chosen(self) -> ModelLabeller:
         """Check the chosen setup's server, and find its answers in the journal."""
-        choice = self._choice
+        choice = self.choice
         header = self._header
         journal = self.record.journal
         session = self._sessions[choice.condition.backend]
@@ -242,7 +234,7 @@ class Opener:
             self._context, self._sessions[name], server, self.answers_of(server, purpose)
         )
         if setup.adapts:
-            is_own = setup.condition.backend == self._choice.condition.backend
+            is_own = setup.condition.backend == self.choice.condition.backend
             labeller.adapt_concurrency((is_own and self._header.concurrency) or START_CONCURRENCY)
         if not self.asks_the_model_again:
             return labeller
@@ -254,7 +246,7 @@ class Opener:
                 f"{name} does not have the model that the run measured ({error.found}), so its "
                 "labels may differ: restore that model, or tune again"
             ) from None
-        stored = labeller.stored_answers(self.queue.texts(), self.queue.rows)
+        stored = labeller.stored_answers()
         began_at = None if purpose else self._header.concurrency
         try:
             count = await labeller.watch.require_the_journals_model(stored, began_at)
@@ -322,7 +314,7 @@ class Opener:
         endpoint = (await main.session.server_for(main.server.condition.load)).endpoint
         server = main.server.with_variant(variant, endpoint)
         labeller = await self._verified_labeller(
-            self._choice, server, purpose, may_be_new=not self.record.is_resumed
+            self.choice, server, purpose, may_be_new=not self.record.is_resumed
         )
         if main.controller:
             labeller.adapt_concurrency(max(main.controller.settled, START_CONCURRENCY))

@@ -76,6 +76,10 @@ class Estimate(msgspec.Struct, kw_only=True):
     cost_without_batch: float | None = None
     cost_with_batch: float | None = None
 
+    def cost(self, *, is_batch: bool) -> float | None:
+        """Return the cost by one of the two routes."""
+        return self.cost_with_batch if is_batch else self.cost_without_batch
+
 
 class DryRun(msgspec.Struct, kw_only=True):
     """What a job would send and cost."""
@@ -93,8 +97,7 @@ class DryRun(msgspec.Struct, kw_only=True):
     @property
     def estimated_cost(self) -> float | None:
         """The cost of the job as it was given."""
-        found = self.estimate
-        return found.cost_with_batch if self.is_batch else found.cost_without_batch
+        return self.estimate.cost(is_batch=self.is_batch)
 
 
 class JobResult(msgspec.Struct, kw_only=True):

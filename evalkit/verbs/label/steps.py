@@ -2,7 +2,6 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable
 from contextlib import (
     ExitStack,
     closing,
@@ -24,16 +23,14 @@ from evalkit.store.corrections import WrittenOutput, save_stored
 from evalkit.store.costs import Spent
 from evalkit.task.variant import shapes_to_try
 from evalkit.text import counted, figure
-from evalkit.verbs.label.backlog import Row
 from evalkit.verbs.label.corrections import text_digest
 from evalkit.verbs.label.estimate import estimate, prompts_to_count
 from evalkit.verbs.label.file_check import SHARED_RISK, verify
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
-from evalkit.verbs.label.opening import JobDisplay, Opener
+from evalkit.verbs.label.opening import Opener
 from evalkit.verbs.label.output import (
     AnswerSource,
     JobOptions,
-    JobRecord,
     Output,
     PartialAnswers,
     file_digest,
@@ -86,8 +83,8 @@ def label_queue(
             )
             record.reviewed_as = task_digest(choice.variant)
         execute, workers = stack.enter_context(open_executor(options.workers, options.ray))
-        context = JobContext(queue.fields, record.header, execute, progress, queue.texts, workers)
-        job = _Job(choice, check, cascade, queue, record, output, context, options)
+        context = JobContext(queue, record.header, execute, progress, workers)
+        job = _Job(Opener(choice, record, context), check, cascade, output, options)
         stack.callback(job.resources.close)
         if options.is_dry_run:
             return clock.run(job.dry_run())
@@ -117,34 +114,32 @@ class _Job:
 
     def __init__(
         self,
-        choice: JobSetup,
+        opener: Opener,
         check: CheckPlan,
         cascade: "CascadePlan | None",
-        queue: Queue,
-        record: JobRecord,
         output: Output,
-        context: JobContext,
         options: JobOptions,
     ) -> None:
+        self._opener = opener
         self._options = options
-        self._choice = choice
+        self._choice = opener.choice
         self._check = check
-        self._queue = queue
+        self._queue = opener.queue
         self._output = output
-        self._record = record
-        self._header = record.header
-        self._context = context
+        self._record = opener.record
+        self._header = opener.record.header
         self._cascade_plan = cascade
         self._cascade: CascadeJob | None = None
         self.resources = ExitStack()  # that the output is written from
-        self.display = JobDisplay(choice, context.progress)
-        self._opener = Opener(choice, queue, record, self._context, self.display)
+        self.display = opener.display
         # The batches of one job are paid for once, and their replies name the model.
         self._opener.asks_the_model_again = not (
-            options.is_dry_run or (options.is_batch and record.header.is_batching)
+            options.is_dry_run or (options.is_batch and self._header.is_batching)
         )
-        if options.is_dry_run or choice.backend.price_per_million:
-            self._opener.prompts_to_count = partial(prompts_to_count, choice.variant, queue)
+        if options.is_dry_run or opener.choice.backend.price_per_million:
+            self._opener.prompts_to_count = partial(
+                prompts_to_count, opener.choice.variant, opener.queue
+            )
         self._confirmed: ModelLabeller | None = None  # whose answers may be written
         self._estimate: float | None = None
         self._comparison: Comparison | None = None  # of the setup with the reference
@@ -192,16 +187,12 @@ class _Job:
         async with self._opener.sessions(None):
             earlier = self._record.ledger.spent.cost or 0.0  # now at this call's prices
             labeller = await self._opener.open_chosen()
-        found = estimate(labeller, labeller.rows(self._queue.texts()), backend)
         cost = self._record.ledger.spent.cost
         preflight = None if cost is None else cost - earlier
-        if found.cost_with_batch is not None and found.cost_without_batch is not None:
-            found.cost_with_batch += preflight or 0
-            found.cost_without_batch += preflight or 0
         return DryRun(
             simulated=self._is_simulated(labeller),
             rows=self._queue.rows,
-            estimate=found,
+            estimate=estimate(labeller, backend, preflight or 0),
             is_batch=self._options.is_batch,
             is_priced=backend.price_per_million is not None,
             may_cost_less=bool(self._cascade_plan or self._check.search),
@@ -220,7 +211,7 @@ class _Job:
             output.writer = self._output.writer
             output.set_columns(labeller.variant, labeller.condition.backend, is_cascade=False)
             output.use_corrections(self._record.reviews.corrections)
-            deque(output.noting_keys(labeller.rows(self._queue.texts())), 0)
+            deque(output.noting_keys(labeller.all_rows()), 0)
             try:
                 output.write(
                     PartialAnswers(labeller.answers),
@@ -261,7 +252,7 @@ class _Job:
         """Find the fastest way within the tolerance: a labeller, and perhaps a student."""
         from evalkit.verbs.label.trials import search_in_job
 
-        found = await search_in_job(self._opener, self._context, main, plan)
+        found = await search_in_job(self._opener, main, plan)
         reference = main.condition.setup.under(found.baseline.condition.load)
         self._check = replace(self._check, reference=reference)
         if found.comparison:
@@ -279,10 +270,8 @@ class _Job:
         """Say what the rows that are left should cost, if their tokens have a price."""
         if not self._choice.backend.price_per_million:
             return
-        found = estimate(labeller, labeller.rows(self._queue.texts()), self._choice.backend)
-        cost = self._estimate = (
-            found.cost_with_batch if self._options.is_batch else found.cost_without_batch
-        )
+        found = estimate(labeller, self._choice.backend)
+        cost = self._estimate = found.cost(is_batch=self._options.is_batch)
         if cost is None:
             self.display.say("There is no estimate of the cost, as no preflight has counted tokens")
         elif cost:
@@ -316,7 +305,7 @@ class _Job:
         )
         self._cascade_risk = ALPHA - SHARED_RISK
         pack_around = self._cascade.cascade.pack_around if self._cascade else None
-        return await verify(self._queue, labeller, reference, self._context, plan, pack_around)
+        return await verify(labeller, reference, plan, pack_around)
 
     async def _label_every_row(self, labeller: ModelLabeller) -> None:
         queue = self._queue
@@ -333,19 +322,9 @@ class _Job:
         if self._options.is_batch:
             from evalkit.verbs.label.batching import label_in_batches  # the SDK is slow to load
 
-            def rows() -> Iterable[Row]:
-                return labeller.rows(queue.texts())
-
-            await label_in_batches(
-                labeller,
-                self._record,
-                self.display,
-                rows,
-                queue.rows,
-                cancels=self._options.cancels,
-            )
+            await label_in_batches(labeller, self._opener, cancels=self._options.cancels)
         with self.display.showing(labeller, title, queue.rows):
-            await labeller.label([self._output.noting_keys(labeller.rows(queue.texts()))])
+            await labeller.label([self._output.noting_keys(labeller.all_rows())])
 
     def _is_simulated(self, labeller: ModelLabeller) -> bool:
         return labeller.server.is_simulated or bool(self._cascade and self._cascade.is_simulated)

@@ -14,7 +14,7 @@ from evalkit.task.variant import STOP_EARLY, TaskVariant, shapes_to_try
 from evalkit.text import listed
 from evalkit.verbs.label.backlog import Row
 from evalkit.verbs.label.file_check import JobAnswers, QueueSample, SampledAnswers, most_rows
-from evalkit.verbs.label.labeller import JobContext, ModelLabeller
+from evalkit.verbs.label.labeller import ModelLabeller
 from evalkit.verbs.label.opening import Opener
 from evalkit.verbs.label.search import ShapeSearch
 from evalkit.verbs.label.setup import SearchPlan
@@ -36,11 +36,9 @@ class SearchResult:
     student_risk: float | None = None  # None where no student is to join
 
 
-async def search_in_job(
-    opener: Opener, context: JobContext, main: ModelLabeller, plan: SearchPlan
-) -> SearchResult:
+async def search_in_job(opener: Opener, main: ModelLabeller, plan: SearchPlan) -> SearchResult:
     """Find the fastest way to label a queue within the tolerance. `main` asks the user's task."""
-    header = context.header
+    header = opener.record.header
     state = header.search
     if not state or (state.tolerance, state.scope) != (plan.tolerance, main.answers.scope):
         state = header.search = SearchState(tolerance=plan.tolerance, scope=main.answers.scope)
@@ -51,7 +49,7 @@ async def search_in_job(
     if variants and (dropped := next(iter(variants.values())).paths_missing_from(main.variant)):
         opener.display.say(f"With --tolerance, the answers may have no {listed(dropped)}")
     with ExitStack() as samples:
-        trials = LiveTrials(opener, context, main, variants, state, samples)
+        trials = LiveTrials(opener, main, variants, state, samples)
         await trials.stop_early()
         baseline = trials.baseline
         if not plan.tolerance or not opener.queue.rows_with_text:
@@ -102,7 +100,6 @@ class LiveTrials:
     def __init__(
         self,
         opener: Opener,
-        context: JobContext,
         main: ModelLabeller,
         variants: dict[str, TaskVariant],
         state: SearchState,
@@ -113,7 +110,6 @@ class LiveTrials:
         self.distinct_rows = self.sample_size = self.concurrency = 0
         self.baseline_rate = 0.0
         self._opener = opener
-        self._context = context
         self._variants = variants
         self._state = state
         self._resources = resources
@@ -181,7 +177,7 @@ class LiveTrials:
 
         if "confirmed" not in statuses:
             random_rows = (drawn.pack[0] for drawn in sample.rows(range(sample.size // 2)))
-            rows = chain(random_rows, baseline.rows(self._opener.queue.texts()))
+            rows = chain(random_rows, baseline.all_rows())
             with self._opener.display.showing(baseline, "Timing the baseline", self.rows):
                 await baseline.label([takewhile(is_untimed, rows)])
         self.save_overhead()
@@ -202,7 +198,6 @@ class LiveTrials:
             self._sample_for(labeller),
             labeller,
             self.baseline,
-            self._context,
             iter(()),
             keeps_reference=True,
         )

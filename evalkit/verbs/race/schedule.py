@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from evalkit.analysis.statistics import Interval
 from evalkit.execution.loads import OpenLoop
 from evalkit.store.facts import Response, Timing
 from evalkit.store.manifest import BackendFacts, Manifest, SetupFacts, Stage
@@ -16,8 +17,6 @@ from evalkit.verbs.race.plan import Plan
 
 _LEAD_IN_FACTOR = 1.25  # by which lead-ins lengthen a pass of arrivals
 _ANSWER_LENGTH_SPREAD = 1.5  # the factor by which answers may differ from those of the preflight
-
-Span = tuple[float, float]  # a low and a high estimate
 
 
 class PlannedPass(NamedTuple):
@@ -101,11 +100,11 @@ class PassTimes:
 class Estimate:
     """The range of a race's likely duration and costs."""
 
-    seconds: Span
-    costs: dict[str, Span | None]  # by priced backend; None where it counts no tokens
+    seconds: Interval
+    costs: dict[str, Interval | None]  # by priced backend; None where it counts no tokens
 
 
-def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Span | None:
+def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Interval | None:
     """Estimate a race's seconds: the least if servers batch perfectly, the most if they queue."""
     race = manifest.race
     shortest = 0.0
@@ -139,7 +138,7 @@ def estimate(
     """Estimate a race's duration and costs, or return None if a setup has no checked latency."""
     if (seconds := likely_duration(plan, manifest)) is None:
         return None
-    costs: dict[str, Span | None] = {}
+    costs: dict[str, Interval | None] = {}
     for name, backend in plan.race.backends.items():
         if backend.priced and manifest.backends[name].ready:
             costs[name] = _backend_cost(plan, manifest, name, checks[name])
@@ -148,10 +147,10 @@ def estimate(
 
 def _backend_cost(
     plan: Plan, manifest: Manifest, name: str, checks: Sequence[Response]
-) -> Span | None:
+) -> Interval | None:
     """Estimate the least and most that a backend costs, in tokens and in time."""
     backend = plan.race.backends[name]
-    tokens: Span | None = (0, 0)
+    tokens: Interval | None = (0, 0)
     if backend.price_per_million:
         tokens = _tokens_cost(plan, manifest, name, backend.price_per_million, checks)
     seconds = likely_duration(plan, manifest, name)
@@ -161,7 +160,7 @@ def _backend_cost(
     return tokens[0] + per_second * seconds[0], tokens[1] + per_second * seconds[1]
 
 
-def _requests_in_pass(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
+def _requests_in_pass(plan: Plan, manifest: Manifest, condition: Condition) -> Interval:
     """Return the fewest and the most requests of one pass, with its lead-ins and filler."""
     requests = scored_requests(plan, condition)
     slots = condition.concurrency
@@ -177,7 +176,7 @@ def _requests_in_pass(plan: Plan, manifest: Manifest, condition: Condition) -> S
 
 def _tokens_cost(
     plan: Plan, manifest: Manifest, name: str, prices: Prices, checks: Sequence[Response]
-) -> Span | None:
+) -> Interval | None:
     """Estimate the least and most that a backend's tokens will cost, or None if unknown."""
     race = plan.race
     facts = manifest.backends[name]
@@ -191,7 +190,7 @@ def _tokens_cost(
         for reply in checks
     )
     warm_ups = race.warmup * len(race.backends[name].urls)
-    sent: defaultdict[str, list[Span]] = defaultdict(lambda: [(warm_ups, warm_ups)])
+    sent: defaultdict[str, list[Interval]] = defaultdict(lambda: [(warm_ups, warm_ups)])
     for condition in manifest.conditions_of(name):
         sent[condition.variant].append(_requests_in_pass(plan, manifest, condition))
     for key, spans in sent.items():
@@ -204,7 +203,7 @@ def _tokens_cost(
     return low, high
 
 
-def _variant_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span | None:
+def _variant_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Interval | None:
     """Estimate the least and most that a variant's request costs, or None without token counts."""
     if not isinstance(variant, TaskVariant):
         output = variant.short_request().decoding.max_tokens

@@ -24,7 +24,7 @@ from evalkit.store.study import PROTOCOL_KEYS, Study
 from evalkit.verbs.decode.result import analyse_any
 from evalkit.verbs.gate.result import Gate, Rules, doubts_on_backend
 from evalkit.verbs.gate.sides import Side
-from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, split_off_unasked
+from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished
 from evalkit.verbs.reproduce.claims import (
     UNNAMED_MODEL,
     Claim,
@@ -277,7 +277,7 @@ def _gate_within_run(
     sides: list[tuple[Side, Side]] = []
     if not unmeasured:
         before, after = (Side.of(backends[c.backend], c) for c in pair)
-        sides, unmeasured = split_off_unasked([(before, after)])
+        sides = [(before, after)]
     doubts = [d for backend in backends.values() for d in doubts_on_backend(backend)]
     gate = build_gate(run, run.panel, sides, rules, unmeasured, doubts)
     gate.baseline_name, gate.candidate_name = map(str, pair)

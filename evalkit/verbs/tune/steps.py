@@ -14,8 +14,7 @@ import msgspec
 from evalkit import clock
 from evalkit.data.panel import Item, LoadedPanel, fields_by_id
 from evalkit.data.queue import GivenTask
-from evalkit.errors import InputError
-from evalkit.execution.scheduler import allow_connections
+from evalkit.execution.scheduler import connections_allowed
 from evalkit.store.manifest import MANIFEST_FILE, TuneFacts
 from evalkit.store.race import Setup
 from evalkit.store.reader import read_manifest, with_rows
@@ -246,11 +245,5 @@ async def _prepare_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
 
 def _reachable_levels(queue_rows: int | None) -> list[int]:
     """Return the levels that the queue can fill, and that this process has connections for."""
-    levels = []
-    with suppress(InputError):
-        for level in DOUBLING:
-            if queue_rows and level > queue_rows:
-                break
-            allow_connections(level)
-            levels.append(level)
-    return levels
+    most = connections_allowed(min(queue_rows or DOUBLING[-1], DOUBLING[-1]))
+    return [level for level in DOUBLING if level <= most]

@@ -7,7 +7,6 @@ import hashlib
 import heapq
 import math
 import random
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from evalkit import clock
+from evalkit.analysis.statistics import group_by_key
 from evalkit.data.panel import Item, LoadedPanel, fields_by_id, items_digest
 from evalkit.data.queue import Batch, Queue, QueueSource
 from evalkit.data.sources.table import MAX_ITEM_CHARS
@@ -131,9 +131,7 @@ def panel_items(panel: LoadedPanel | None, seed: int, per_label: int) -> list[st
     """Choose `per_label` items for each reference label, or more to reach about 24 in all."""
     if panel is None:
         return []
-    by_label = defaultdict(list)
-    for item in _shuffled(panel.items, seed):
-        by_label[item.label].append(item.id)
+    by_label = group_by_key((item.label, item.id) for item in _shuffled(panel.items, seed))
     per_label = max(per_label, math.ceil(MIN_PANEL_ITEMS / len(by_label)))
     return [row for rows in by_label.values() for row in rows[:per_label]]
 
