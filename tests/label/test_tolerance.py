@@ -46,6 +46,12 @@ def test_without_a_tolerance_the_request_is_the_tasks_own_and_a_long_job_names_t
     assert "might save" not in " ".join(str(label_jobs.label(model, 20)).split())
 
 
+def test_no_saving_is_guessed_where_answers_come_in_one_piece(harness, label_jobs):
+    server = harness.mock(lambda call: call.answer(wait=1, write=0))
+    summary = " ".join(str(label_jobs.label(server, 70, concurrency=1)).split())
+    assert "or a student might save time" in summary and "up to" not in summary
+
+
 def test_a_tolerance_of_zero_only_stops_the_tasks_own_request_early(harness, label_jobs):
     model = Model(harness, short_answers_change(1), honours_stop=True)
     summary = label_jobs.label(model, 400, tolerance=0).to_dict()

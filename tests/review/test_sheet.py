@@ -149,3 +149,10 @@ def test_several_fields_and_a_set_each_have_a_column(jobs):
     assert [row["predicted_tags"] for row in written[1:3]] == ['["c"]', "[]"]
     jobs.label(server, 4, panel=panel, resume=True)
     assert jobs.rows() == written
+
+
+def test_a_text_whose_quotes_autocorrect_has_curled_is_still_its_row(jobs):
+    jobs.run([f'item {n} isn\'t "here"' for n in range(100, 130)])
+    curled = str.maketrans("'\"", "\u2019\u201d")
+    found = jobs.check([row | {"text": row["text"].translate(curled)} for row in jobs.filled(30)])
+    assert (found.to_dict()["accuracy"], len(jobs.reviewed())) == (0.8, 30)

@@ -37,6 +37,7 @@ _MAX_LABELS_SHOWN = 12
 _NOTABLE_LOSS_SHARE = 0.1  # a label that loses this much is always shown
 _HOW_RIGHT = "To learn how right the model is, run evalkit review."
 _LONG_JOB_S = 60
+_MIN_WRITING_SHARE = 0.05
 _MIN_FORECAST_SHOWN_S = 10  # less is mostly the time to start
 _WHY_NOT_CHECKED = {
     "no_run": "only --use and --tolerance compare labels",
@@ -158,6 +159,9 @@ def _time_taken(job: JobResult) -> str:
 def _what_tolerance_might_save(job: JobResult) -> Iterator[str]:
     """Yield for a long job how much of its time went to tokens that a label does not need."""
     if job.writing_share is None or job.spent_s < _LONG_JOB_S:
+        return
+    if job.writing_share < _MIN_WRITING_SHARE:  # as where a server sends each answer in one piece
+        yield "With --tolerance 5%, shorter answers or a student might save time."
         return
     saving = duration(job.writing_share * job.spent_s)
     yield (

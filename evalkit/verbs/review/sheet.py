@@ -24,12 +24,14 @@ _TEXT_WIDTH = 110  # characters, for all text columns together
 _LABEL_WIDTH = 26
 _LINE_POINTS = 15
 _MAX_ROW_POINTS = 405
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # which autocorrect curls
 
 
 def text_key(texts: Sequence[str]) -> str:
     """Return the part of a row's text that survives in a spreadsheet."""
     shown = ("".join(printable(text)[:_MAX_SHOWN_CHARS].split()) for text in texts)
-    return re.sub(r"\?+", "?", "\n".join(text.lstrip("'") for text in shown))
+    plain = (text.translate(_STRAIGHT_QUOTES).lstrip("'") for text in shown)
+    return re.sub(r"\?+", "?", "\n".join(plain))
 
 
 def lossy_key(texts: Sequence[str]) -> str:
