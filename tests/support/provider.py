@@ -100,7 +100,10 @@ class Provider:
     async def _create_files(self, request):
         async for part in await request.multipart():
             if part.filename:
-                file_id = self._add_file(part.filename, bytes(await part.read()))
+                content = bytearray()
+                while chunk := await part.read_chunk(2**20):  # `read` stops at 1 MB
+                    content += chunk
+                file_id = self._add_file(part.filename, bytes(content))
         return {"id": file_id}
 
     async def _list_files(self, request):
