@@ -74,7 +74,7 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(markup_runs, tmp_pat
         page.goto(path.as_uri())
         page.locator("details").evaluate_all("all => all.forEach(node => node.open = true)")
         charts = page.locator("figure svg:visible").all()
-        assert len(charts) == 6
+        assert len(charts) == 7
         for chart in charts:
             assert chart.bounding_box()["width"] > 250
             assert chart.locator(".role-mark :is(path, line)").count() > 0

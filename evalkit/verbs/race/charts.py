@@ -307,7 +307,7 @@ def frontier_charts(report: Analysis) -> Iterator[Chart]:
 
 
 def further_charts(report: Analysis) -> Iterator[Chart]:
-    """Yield every chart but the frontier: speed, latency, outcomes and confidence."""
+    """Yield every chart but the frontier: speed, latency, outcomes, agreement and confidence."""
     conditions = report.conditions
     load = "arrivals a second" if report.under_arrivals else "concurrency"
     yield from _best_rate_chart(report)
@@ -321,6 +321,7 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
             report, conditions, (name, title), (load, "condition.load.size"), (unit, field)
         )
     yield from _outcome_chart(report)
+    yield from _agreement_chart(report)
     curves = {str(f.condition.setup): c.reviews for f, c in with_confidence(report) if c.reviews}
     if curves:
         title = "Errors found by reviewing the least sure"
@@ -427,6 +428,18 @@ def _outcome_chart(report: Analysis) -> Iterator[Chart]:
     if any(segment.kind != "valid" or segment.high < 1 for bar in bars for segment in bar.segments):
         parts = bar_parts(bars, _SHARE_SCALE, "share of requests", _OUTCOME_COLOURS)
         yield Chart("outcomes", "Outcomes of all requests", parts, _origin(report))
+
+
+def _agreement_chart(report: Analysis) -> Iterator[Chart]:
+    """Yield a bar for each setup's share of the baseline's labels, if any label differs."""
+    bars = [
+        Bar(f"{name}: {percent(same.share)}", [Segment(role, 0, same.share, percent(same.share))])
+        for name, role, figures in _numbered_setups(report)
+        if (same := figures.agreement)
+    ]
+    if any(bar.segments[0].high < 1 for bar in bars):
+        parts = bar_parts(bars, _SHARE_SCALE, "share of items", _ROLE_COLOURS)
+        yield Chart("agreement", "Items with the baseline's label", parts, _origin(report))
 
 
 def _review_plots(curves: Mapping[str, Sequence[Review]]) -> list[Spec]:
