@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import evalkit
+from evalkit.api.labelling import _scratch_folder
 from tests.label.conftest import LabelJobs
 from tests.support.helpers import LABELS
 from tests.support.model import Model
@@ -61,4 +62,5 @@ class ReviewJobs(LabelJobs):
 
 @pytest.fixture
 def jobs(harness):
+    _scratch_folder.cache_clear()  # or frames would keep an earlier test's corrections
     return ReviewJobs(harness)

@@ -262,9 +262,8 @@ def test_a_short_tune_on_the_embedded_server_tries_its_shapes_and_reports_offlin
     assert evalkit.make_report(tmp_path / "run").to_dict() == found
 
 
-def test_the_embedded_server_decides_beside_chat_and_labels_with_that(gguf, panel, tmp_path):
-    backends = {"local": {"url": "embedded", "model": str(gguf)}}
-    settings = {"backends": backends, "variants": ["decision"], "concurrency": 1, "quiet": True}
+def test_the_embedded_server_decides_beside_chat_and_labels_with_that(panel, tmp_path):
+    settings = {"backends": "embedded", "variants": ["decision"], "concurrency": 1, "quiet": True}
     run = evalkit.run(panel=panel, repeats=1, warmup=1, output=tmp_path / "run", **settings)
     chat, decision = run.report().to_dict()["conditions"]
     assert (decision["variant"], decision["valid"], decision["ttft_p50_s"]) == ("decision", 3, None)
