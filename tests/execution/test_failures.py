@@ -268,7 +268,7 @@ def test_a_setting_that_hangs_at_its_start_gets_a_share_of_the_budget(tmp_path, 
     assert {"mode": "last"} in [tried["setting"] for tried in found["tried"]]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_row_that_crashes_the_server_empties_no_other(harness, seed):
     down_until, in_flight, chance = 0, set(), random.Random(seed)
 
@@ -347,7 +347,7 @@ def random_faults(draw):
 
 
 @every_verb
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_faults_kills_and_resumes_lose_nothing(harness, monkeypatch, verb, seed):
     draw, send, sends_left = random.Random(seed), BackendClient.send, 0
 

@@ -376,7 +376,7 @@ def test_a_kill_at_any_step_loses_no_row_and_pays_for_none_twice(
     def kill(name):
         if name == call and process.poll() is None:
             process.send_signal(signal_number)
-            process.wait()
+            process.wait(60)
             return refusal(500, "too late")
         return None
 
@@ -384,7 +384,10 @@ def test_a_kill_at_any_step_loses_no_row_and_pays_for_none_twice(
         setattr(provider, when, kill)
         flags = ["--labels", ",".join(LABELS), "--backend", url, "--batch", "--price", "2,8"]
         process = subprocess.Popen(
-            [*EVALKIT, "label", queue, *flags, "-o", output], stderr=subprocess.PIPE, text=True
+            [*EVALKIT, "label", queue, *flags, "-o", output],
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         said = process.communicate(timeout=60)[1]
         assert process.returncode and not output.exists()

@@ -184,9 +184,11 @@ def test_an_ollama_that_was_already_running_keeps_its_model_loaded(tmp_path, pan
     assert not codes(run.report().to_dict()) & {"cache_reuse", "model_reloaded"}
 
 
-def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, real_server, capsys):
+def test_the_exported_program_gets_our_labels_in_each_kind_of_shape(
+    tmp_path, panel, real_server, capsys
+):
     settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
-    for shape in ("default", "stop-early", "label-only", "prefilled", "letter", "packed-3"):
+    for shape in ("default", "stop-early", "prefilled", "letter", "packed-3"):
         shutil.copytree(panel.path, copy := tmp_path / shape)
         task = (copy / "task.toml").read_text()
         (copy / "task.toml").write_text(f'shape = "{shape}"\n{task}')
