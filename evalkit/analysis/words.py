@@ -75,7 +75,7 @@ def no_longer_gives(paths: Sequence[str]) -> list[str]:
     """Return a sentence on the parts of the answer that a setup omits, if any."""
     if not paths:
         return []
-    return [f"Its answers have no {listed(list(paths))}."]
+    return [f"Its answers have no {listed(paths)}."]
 
 
 def lost_labels(labels: Sequence[LostLabel]) -> str:
